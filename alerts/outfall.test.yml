@@ -195,7 +195,7 @@ tests:
         alertname: OutfallTableStale
         exp_alerts:
           - exp_labels: { connector: shop, table: public.orders, severity: warning }
-            exp_annotations: { summary: "The topic of public.orders in connector shop differs from the table, and no resync is running. Run outfall status to see the command.", runbook_url: "docs/runbooks.md#outfalltablestale" }
+            exp_annotations: { summary: "The topic of public.orders in connector shop is not up to date, and no resync is running. Run outfall status to see why.", runbook_url: "docs/runbooks.md#outfalltablestale" }
   - name: an invalid file fires an alert for its worker
     interval: 1m
     input_series:

@@ -121,5 +121,5 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The topic of {{ $labels.table }} in connector {{ $labels.connector }} differs from the table, and no resync is running. Run outfall status to see the command."
+          summary: "The topic of {{ $labels.table }} in connector {{ $labels.connector }} is not up to date, and no resync is running. Run outfall status to see why."
           runbook_url: docs/runbooks.md#outfalltablestale

@@ -1,8 +1,5 @@
 //! The SQL conditions with which users choose the rows of a backfill or a resync.
 
-use std::sync::LazyLock;
-
-use fancy_regex::Regex;
 use outfall_core::event::TableName;
 use outfall_core::fault::{Code, Fault};
 
@@ -12,28 +9,6 @@ use crate::postgres::Session;
 pub fn or_true(condition: Option<&str>) -> String {
     // The line break ends any `--` comment in the condition.
     condition.map_or("true".to_owned(), |condition| format!("({condition}\n)"))
-}
-
-/// Its groups are the table, the condition and the order.
-static QUERY: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = r#"(?is)^\s*select\s+\*\s+from\s+([\w."]+)(?:\s+where\b\s*(.+?))?(?:\s+order\s+by\s+([\w.",\s]+))?\s*;?\s*$"#;
-    Regex::new(pattern).expect("the pattern is valid")
-});
-
-/// Returns what follows `ORDER BY` in a query that [`of_query`] accepts.
-pub fn order_of_query(query: &str) -> Option<&str> {
-    Some(QUERY.captures(query).ok()??.get(3)?.as_str())
-}
-
-/// Returns the table and the condition of a query such as `SELECT * FROM t WHERE a > 1 ORDER BY a`. Returns `None` if the
-/// query does more than choose whole rows of one table.
-pub fn of_query(query: &str) -> Option<(&str, Option<&str>)> {
-    static LIMIT: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"(?i)\b(limit|offset|fetch\s+first)\s+\d+[\w\s]*;?\s*$").expect("the pattern is valid")
-    });
-    let found =
-        QUERY.captures(query).ok()?.filter(|_| LIMIT.is_match(query).is_ok_and(|has_limit| !has_limit))?;
-    Some((found.get(1)?.as_str(), found.get(2).map(|condition| condition.as_str())))
 }
 
 /// Checks that the role may read the table, and that `condition` is one expression. `origin` names where it was given.
@@ -71,24 +46,4 @@ pub fn fault(origin: &str, what: &str) -> Fault {
         format!("the condition of {origin} {what}"),
         "Give one SQL condition on the table's columns that changes nothing, and that works for every row.",
     )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_query_for_whole_rows_of_one_table_has_a_condition() {
-        for (query, expected) in [
-            ("SELECT * FROM public.t", Some(("public.t", None))),
-            ("select *\nfrom \"T\" where a > 1 order by a DESC, b;", Some(("\"T\"", Some("a > 1")))),
-            ("SELECT * FROM t WHERE (a = 'order by')", Some(("t", Some("(a = 'order by')")))),
-            ("SELECT a FROM t", None),
-            ("SELECT * FROM t JOIN u USING (a)", None),
-            ("SELECT * FROM t ORDER BY a LIMIT 5", None),
-            ("SELECT * FROM t WHERE a > 1 LIMIT 5", None),
-        ] {
-            assert_eq!(of_query(query), expected, "{query}");
-        }
-    }
 }

@@ -21,7 +21,7 @@
 //! # Files
 //!
 //! - `copy` decides whether a table's old rows are published, and starts the copy or the snapshot.
-//! - `conditions` checks the SQL conditions that choose rows.
+//! - `conditions` checks the SQL conditions that choose rows, and `select_statement` finds one in a query.
 //! - `work_table` has the SQL that fills, reads and empties the work table.
 //! - `table_copy` copies an ordinary table's rows, with its masks and its row filter applied.
 //! - `batches` chooses the order of an outbox's rows, and turns numbered rows into batches of events.
@@ -30,6 +30,7 @@
 pub mod batches;
 pub mod conditions;
 pub mod copy;
+pub mod select_statement;
 pub mod snapshot;
 mod table_copy;
 pub mod work_table;

@@ -18,7 +18,7 @@ pub enum ContractsCommand {
         #[arg(long)]
         json: bool,
     },
-    /// Register the schemas and set their compatibility levels, if all pass the check. No database is needed
+    /// Register the schemas and set their compatibility levels, if all pass the check. Only derived schemas need the database
     Register {
         /// A connector file
         path: PathBuf,

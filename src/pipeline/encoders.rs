@@ -114,7 +114,7 @@ pub(super) fn mismatch_fault(table: &TableName, mismatch: TableMismatch) -> Faul
                 "the column {} of {table} is masked, and `metadata` would put it in the headers",
                 quoted(column)
             ),
-            "Remove `metadata`, or the column's mask.",
+            "Set `metadata = false`, or name another column.",
         ),
         TableMismatch::Filter(FilterMismatch::Missing(column)) => Fault::new(
             Code::Table,

@@ -24,7 +24,7 @@ use crate::kafka::{self, Consumer, Isolation};
 use crate::postgres::Conninfo;
 
 /// Ends the fix of a fault about a missing permission.
-pub const PERMISSIONS: &str = "`outfall policy FILE --route-map SERVICE` prints the route map's permissions.";
+pub const PERMISSIONS: &str = "`outfall policy FILE --route-map SERVICE --format postgres` prints the route map's permissions, and so do the formats acl and iam.";
 const MAX_SERVICES: usize = 10_000;
 /// How many times a change is tried while other instances keep changing the same ledger.
 const MAX_CHANGE_ATTEMPTS: usize = 50;

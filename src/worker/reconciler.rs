@@ -263,6 +263,6 @@ fn lost_slot_fault(connector: &Connector, why: &str) -> Fault {
     connector.explain(Fault::new(
         Code::SlotLost,
         format!("the replication slot was lost while the connector was paused, because {why}"),
-        format!("Publish the missing events with `outfall recover {} --from-table`, and then resume the connector.", Fault::FILE),
+        format!("{} Then resume the connector.", Fault::GAP_FIX),
     ))
 }

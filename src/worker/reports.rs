@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::fleet::announcement::{Announcements, Entry};
-use super::fleet::state::Standing;
+use super::fleet::state::JoinState;
 use super::members::{Duty, Member, Worker};
 use crate::backfill::snapshot::StaleTable;
 use crate::config::Connector;
@@ -17,13 +17,13 @@ impl Worker {
         let (Some(fleet), Some(config_topic)) = (&self.fleet, &self.config_topic) else {
             return Announcements::new();
         };
-        let standing = fleet.standing.borrow().clone();
+        let join_state = fleet.join_state.borrow().clone();
         let mut peers = (*config_topic.announcements()).clone();
-        peers.retain(|instance, _| match &standing {
+        peers.retain(|instance, _| match &join_state {
             _ if *instance == fleet.instance => false,
-            Standing::Member(roster) => roster.members.contains(instance),
-            Standing::Joining => true,
-            Standing::Alone => false,
+            JoinState::Member(roster) => roster.members.contains(instance),
+            JoinState::Joining => true,
+            JoinState::Alone => false,
         });
         peers
     }

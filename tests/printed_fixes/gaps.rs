@@ -132,3 +132,23 @@ fn unreadable_checkpoint() {
     rig.file.kafka = format!("{key} = '{}-own'", rig.name);
     assert_printed_recovery_works(&rig, "no-checkpoint");
 }
+
+#[test]
+fn slot_lost_with_only_wal_messages() {
+    let rig = Rig::new();
+    let topic = rig.topic("messages");
+    let text = format!(
+        "[postgres]\nurl = '{}'\n[kafka]\nbrokers = '{}'\n[[messages]]\nprefix = 'events'\nformat = 'bytes'\ntopic = '{topic}'\ntrust = 'every-role'",
+        rig.file.url, rig.file.brokers
+    );
+    rig.kafka.create_topic(&topic, 1, &[]);
+    let file = rig.write_file(&format!("{}.toml", rig.name), text);
+    let run = || Bridge::spawn(outfall().args(["run", &file, "--until-caught-up"])).finish();
+    run().succeeds();
+    rig.drop_slot();
+    let log = run().exits(1).says(&["slot-lost"]).never_says("--from-table").stderr;
+    run_command(&log, "outfall recover ", "--yes");
+    rig.pg.execute("SELECT pg_logical_emit_message(true, 'events', 'x')");
+    run().succeeds();
+    assert_eq!(rig.kafka.records(&topic).len(), 1);
+}

@@ -132,6 +132,9 @@ impl Fault {
     /// and [`Fault::for_file`] replaces it.
     pub const FILE: &str = "<file>";
 
+    pub const GAP_FIX: &str = "Run `outfall recover <file> --from-table` to publish the rows that the topics lack, \
+        or `outfall recover <file> --accept-gap` to continue without them.";
+
     pub fn new(code: Code, cause: impl Into<String>, fix: impl Into<String>) -> Fault {
         Fault {
             class: code.class(),
@@ -168,12 +171,14 @@ impl Fault {
     /// A fault that means that committed events may be missing. Its fix offers the two `outfall recover`
     /// commands.
     pub fn gap(code: Code, cause: impl Into<String>) -> Fault {
-        let file = Self::FILE;
-        let fix = format!(
-            "Run `outfall recover {file} --from-table` to publish the rows that the topics lack, \
-             or `outfall recover {file} --accept-gap` to continue without them."
-        );
-        Fault::new(code, cause, fix)
+        Fault::new(code, cause, Self::GAP_FIX)
+    }
+
+    /// Adapts a gap's fix for a connector that has only WAL messages.
+    pub fn without_tables(mut self) -> Fault {
+        let fix = "WAL messages cannot be read again. Run `outfall recover <file> --accept-gap` to continue without them.";
+        self.fix = self.fix.replace(Self::GAP_FIX, fix);
+        self
     }
 
     /// A fault for a bug in Outfall, such as a panic. `what` names the task or thread that ended.

@@ -9,7 +9,7 @@ use outfall_core::text::quoted;
 use serde::Deserialize;
 
 use super::requests::{self, Action};
-use crate::backfill::conditions;
+use crate::backfill::{conditions, select_statement};
 use crate::postgres::{Session, schema};
 
 const MAX_DATA_BYTES: usize = 1 << 20;
@@ -93,7 +93,8 @@ impl TableSignal {
 
 /// The filter of a blocking snapshot is a whole query, of which only the condition is used.
 fn condition_of(filter: &str) -> &str {
-    conditions::of_query(filter).map_or(filter.trim(), |(_, condition)| condition.unwrap_or_default())
+    select_statement::table_and_condition(filter)
+        .map_or(filter.trim(), |(_, condition)| condition.unwrap_or_default())
 }
 
 /// Stores a condition as `outfall resync --where` does, because it may quote a value that no checkpoint may hold. Returns the

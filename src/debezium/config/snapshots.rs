@@ -6,7 +6,7 @@ use super::name_adjustment::SectionKind;
 use super::option_reader::OptionReader;
 use super::targets::Target;
 use super::toml_builder::SectionBuilder;
-use crate::backfill::conditions;
+use crate::backfill::select_statement;
 
 const MODE: &str = "snapshot.mode";
 const LIST: &str = "snapshot.include.collection.list";
@@ -170,13 +170,15 @@ fn read_override(reader: &mut OptionReader<'_>, listed_name: &str) -> Option<Ove
     let is_the_table = |name: &str| {
         format!(".{table}").to_lowercase().ends_with(&format!(".{}", name.replace('"', "").to_lowercase()))
     };
-    let Some((_, condition)) = conditions::of_query(&query).filter(|(name, _)| is_the_table(name)) else {
+    let Some((_, condition)) =
+        select_statement::table_and_condition(&query).filter(|(name, _)| is_the_table(name))
+    else {
         let fix = "Write it as SELECT * FROM the table WHERE a condition. To leave columns out, use \"column.exclude.list\".";
         reader.refuse(&key, "does more than choose whole rows of its table", fix);
         return None;
     };
     let terms =
-        Vec::from_iter(conditions::order_of_query(&query).into_iter().flat_map(|order| order.split(',')));
+        Vec::from_iter(select_statement::order_by(&query).into_iter().flat_map(|order| order.split(',')));
     let order = terms.first().and_then(|term| match Vec::from_iter(term.split_whitespace())[..] {
         [column] => column.rsplit('.').next(),
         [column, direction] if direction.eq_ignore_ascii_case("asc") => column.rsplit('.').next(),

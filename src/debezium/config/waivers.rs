@@ -38,7 +38,7 @@ const INDISPENSABLE: [&str; 19] = [
 /// The stock transforms whose purpose is to hide fields.
 const HIDING_TRANSFORMS: [&str; 2] = ["MaskField", "ReplaceField"];
 
-pub struct Refusal {
+pub struct RefusedOption {
     /// The option's key in the config.
     pub key: String,
     /// What the user calls the option.
@@ -48,7 +48,7 @@ pub struct Refusal {
 }
 
 pub struct Examination {
-    pub refusals: Vec<Refusal>,
+    pub refusals: Vec<RefusedOption>,
     /// The connector without the refused options, if those were all that kept it from loading. If there are refusals, it
     /// says where the connector reads and writes, and must not publish anything.
     pub connector: Option<Connector>,
@@ -63,13 +63,13 @@ impl Examination {
 /// Loads a config again and again without the options that were refused, because one problem can hide another.
 pub fn examine(config: &ConnectConfig, source: &str, environment: &Environment<'_>) -> Examination {
     let mut remaining = config.clone();
-    let mut refusals = Vec::<Refusal>::new();
+    let mut refusals = Vec::<RefusedOption>::new();
     for key in translate(config, source, environment, true).incomplete_options {
         let name = name_in_file(config, &key);
         let cause = format!("{source}: {} needs a variable or a file that is missing here", quoted(&name));
         let fault = Fault::new(Code::File, cause, "Set the variable or provide the file, and plan again.");
         remaining.remove(&key);
-        refusals.push(Refusal { key, name, fault, can_be_waived: false });
+        refusals.push(RefusedOption { key, name, fault, can_be_waived: false });
     }
     loop {
         let loaded = load(&remaining, source, environment);
@@ -81,7 +81,7 @@ pub fn examine(config: &ConnectConfig, source: &str, environment: &Environment<'
             let can_be_waived = remaining.get(&key).is_some_and(|value| is_dispensable(&key, value));
             remove(&mut remaining, &key);
             if refusals.iter().all(|refusal| refusal.key != key) {
-                refusals.push(Refusal { name: name_in_file(config, &key), key, fault, can_be_waived });
+                refusals.push(RefusedOption { name: name_in_file(config, &key), key, fault, can_be_waived });
             }
         }
         if remaining.len() == size_before {
@@ -104,7 +104,7 @@ fn is_dispensable(key: &str, value: &str) -> bool {
 pub fn waive(
     config: &mut ConnectConfig,
     names: &[String],
-    refusals: &[Refusal],
+    refusals: &[RefusedOption],
 ) -> Result<Vec<String>, Fault> {
     let mut sentences = Vec::new();
     for name in names.iter().map(|name| name.trim()) {

@@ -129,7 +129,7 @@ impl Review {
                 Code::SchemaRefused,
                 format!("the {}", moves("a new one")),
                 "A consumer could then read a key's records out of order, and compaction would keep the old ones. \
-                 To accept that, run `outfall migrate plan --output FILE`, and then `outfall contracts register FILE`.",
+                 To accept that, run `outfall migrate plan` with `--output NEW_FILE`, and then `outfall contracts register NEW_FILE`.",
             )),
         }
         Ok(())

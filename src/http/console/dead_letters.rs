@@ -87,7 +87,8 @@ pub async fn list(State(worker): State<Arc<Worker>>, Query(request): Query<Reque
 
 pub async fn retry(State(worker): State<Arc<Worker>>, Json(request): Json<Request>) -> ApiResult {
     let connector = find_connector(&worker, &request.connector)?;
-    let (choice, attribution) = (request.choice(), request.attribution()?);
+    let choice = request.choice();
+    let attribution = request.attribution()?;
     let correction = Correction { payload: None, columns: request.columns.into_iter().collect() };
     let operation = run_operation(connector, async move |connector| {
         let outcome =

@@ -75,7 +75,7 @@ impl Producer {
         if actual > count {
             tracing::warn!(
                 "the topic {topic} has grown to {actual} partitions. Outfall uses only the first {count}, so that no key moves. \
-                 To use them all, run `outfall repartition`."
+                 To use them all, run `outfall repartition FILE --topic {topic}`."
             );
         }
         self.register_topic(name, count)?;
@@ -172,10 +172,6 @@ impl Producer {
 }
 
 fn deleted_topic(name: &str, partitions: i32) -> Fault {
-    let fix = format!(
-        "Create it with {partitions} partitions. Then run `outfall recover {} --from-table` to publish its events again, \
-         or with --accept-gap to continue without them.",
-        Fault::FILE
-    );
+    let fix = format!("First create it with {partitions} partitions. {}", Fault::GAP_FIX);
     Fault::new(Code::Topic, format!("the topic {} has been deleted", quoted(name)), fix)
 }

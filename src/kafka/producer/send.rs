@@ -169,7 +169,11 @@ fn choose_partition(event: Event<'_>, count: i32) -> Result<i32, Failure> {
                 "it names partition {chosen} of the topic {}, of which {count} are in use",
                 quoted(event.topic())
             );
-            Err(Failure::refused(event, why, "Add partitions to the topic, and run `outfall repartition`."))
+            Err(Failure::refused(
+                event,
+                why,
+                "Add partitions to the topic, and run `outfall repartition <file> --topic TOPIC`.",
+            ))
         }
         (Some(chosen), _) => Ok(chosen),
         (None, Some(key)) => Ok(partition(key, count)),

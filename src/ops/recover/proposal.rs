@@ -178,9 +178,10 @@ fn describe_limits(database: Database<'_>, method: &Method, diagnosis: &Diagnosi
     }
     for table in &tables.without_snapshot {
         let name = &table.name;
-        proposal
-            .warnings
-            .push(format!("{name} gets no new snapshot, so its changes in the gap are never published."));
+        proposal.warnings.push(format!(
+            "{name} gets no new snapshot, so its changes in the gap are never published. \
+             `outfall resync` can bring its topic up to date afterwards."
+        ));
     }
     let outboxes =
         Vec::from_iter(diagnosis.sources.iter().filter_map(|source| connector.outboxes.get(*source)));

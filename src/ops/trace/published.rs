@@ -8,7 +8,7 @@ use outfall_core::text::printable;
 
 use super::report::Request;
 use super::report::{
-    GroupProgress, MAX_LISTED, Place, PublishedRecord, Report, SandboxOwner, Sighting, Wanted,
+    EventLocation, GroupProgress, MAX_LISTED, PublishedRecord, Report, SandboxOwner, Sighting, Wanted,
 };
 use crate::config::Connector;
 use crate::kafka::{Consumer, Isolation, Record, groups};
@@ -86,7 +86,8 @@ fn sighting_of(record: &Record, routing_header: &str) -> Sighting {
         routing_key: record.header(routing_header).map(printable),
         ..PublishedRecord::default()
     };
-    let sighting = Sighting::new(Place::Published, record.header(header::ID), record.key.as_deref(), text);
+    let sighting =
+        Sighting::new(EventLocation::Published, record.header(header::ID), record.key.as_deref(), text);
     Sighting { record: Some(published), ..sighting }
 }
 

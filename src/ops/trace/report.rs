@@ -41,7 +41,7 @@ impl Wanted {
 /// Where an event is. The variants are in the order in which an event travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Place {
+pub enum EventLocation {
     Table,
     Slot,
     Held,
@@ -52,7 +52,7 @@ pub enum Place {
 
 #[derive(Debug, Serialize)]
 pub struct Sighting {
-    pub place: Place,
+    pub place: EventLocation,
     pub id: Option<String>,
     pub key: Option<String>,
     /// The details, as a sentence.
@@ -62,7 +62,7 @@ pub struct Sighting {
 }
 
 impl Sighting {
-    pub fn new(place: Place, id: Option<&[u8]>, key: Option<&[u8]>, text: String) -> Sighting {
+    pub fn new(place: EventLocation, id: Option<&[u8]>, key: Option<&[u8]>, text: String) -> Sighting {
         let show = |bytes: &[u8]| printable(&bytes[..bytes.len().min(MAX_NAME_BYTES)]);
         Sighting { place, id: id.map(show), key: key.map(show), text, record: None }
     }
@@ -96,7 +96,7 @@ pub struct SandboxOwner {
 pub struct Report {
     pub connector: String,
     /// The place that the answer is about. It is `None` if nothing was found.
-    pub place: Option<Place>,
+    pub place: Option<EventLocation>,
     pub answer: String,
     pub sightings: Vec<Sighting>,
     pub notes: Vec<String>,
@@ -131,9 +131,9 @@ impl Report {
 
     /// The answer is the place that most needs attention. One event that is both in the slot and published has just moved on.
     pub fn conclude(&mut self, wanted: &Wanted) {
-        use Place::{DeadLetter, Discarded, Held, Published, Slot, Table};
+        use EventLocation::{DeadLetter, Discarded, Held, Published, Slot, Table};
         self.sightings.sort_by_key(|sighting| sighting.place);
-        let is_seen = |place: &Place| self.sightings.iter().any(|sighting| sighting.place == *place);
+        let is_seen = |place: &EventLocation| self.sightings.iter().any(|sighting| sighting.place == *place);
         let keys = BTreeSet::from_iter(self.sightings.iter().filter_map(|sighting| sighting.key.as_ref()));
         let (subject, order) = match wanted {
             Wanted::Id(_) if keys.len() > 1 => {

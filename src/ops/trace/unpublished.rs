@@ -9,7 +9,7 @@ use outfall_core::event::Identifier;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::{counted, printable};
 
-use super::report::{MAX_LISTED, Place, Report, Sighting, Wanted};
+use super::report::{EventLocation, MAX_LISTED, Report, Sighting, Wanted};
 use crate::backfill::work_table::SnapshotSession;
 use crate::config::Connector;
 use crate::dead_letters::store::admin::{self, Choice, Detail, Stage};
@@ -104,7 +104,7 @@ impl Search<'_> {
                 };
                 outbox_rows::visit(self.connector, &snapshot, (index, table), address, describe).await?;
                 self.report.add(Sighting::new(
-                    Place::Table,
+                    EventLocation::Table,
                     id.as_deref().map(str::as_bytes),
                     key.as_deref(),
                     text,
@@ -169,7 +169,12 @@ impl Search<'_> {
                     event.position(),
                     printable(event.topic())
                 );
-                self.report.add(Sighting::new(Place::Slot, event.header(header::ID), event.key(), text));
+                self.report.add(Sighting::new(
+                    EventLocation::Slot,
+                    event.header(header::ID),
+                    event.key(),
+                    text,
+                ));
             }
             for row in reader.take_bad_rows() {
                 let (id, key) = (row.id.as_deref(), row.entity.key.as_deref());
@@ -177,7 +182,7 @@ impl Search<'_> {
                     let cause = printable(row.cause.as_deref().unwrap_or_default().as_bytes());
                     let text =
                         format!("It is at the position {}, and is a bad event: {cause}.", row.position);
-                    self.report.add(Sighting::new(Place::Slot, id, key, text));
+                    self.report.add(Sighting::new(EventLocation::Slot, id, key, text));
                 }
             }
         }
@@ -185,7 +190,8 @@ impl Search<'_> {
     }
 
     async fn look_in_dead_letters(&mut self) -> Result<(), Fault> {
-        let (session, slot) = (&self.inspection.session, &self.connector.postgres.slot);
+        let session = &self.inspection.session;
+        let slot = &self.connector.postgres.slot;
         if !schema::DEAD_LETTERS.are_usable(session).await? {
             return Ok(());
         }
@@ -208,13 +214,13 @@ impl Search<'_> {
                     _ if !self.wanted.matches(id, key) => continue,
                     (Stage::Published | Stage::Publishing, _) => continue,
                     (Stage::Discarded, _) => {
-                        (Place::Discarded, "The table outfall.audit says by whom.".to_owned())
+                        (EventLocation::Discarded, "The table outfall.audit says by whom.".to_owned())
                     }
                     (_, Some(cause)) => {
-                        (Place::DeadLetter, format!("It is a bad event: {}.", printable(cause.as_bytes())))
+                        (EventLocation::DeadLetter, format!("It is a bad event: {}.", printable(cause.as_bytes())))
                     }
                     (_, None) => (
-                        Place::Held,
+                        EventLocation::Held,
                         match [letter.entity.topic.clone(), None].into_iter().find_map(|topic| blockers.get(&(topic, letter.entity.key.clone()))) {
                             Some(blocker) => format!("It is valid, and waits behind the event {blocker}."),
                             None => "It is valid, and no bad event is left before it. A running connector publishes it.".to_owned(),

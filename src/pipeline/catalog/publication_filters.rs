@@ -40,12 +40,15 @@ fn unexpected_filter(publication: &str, table: &Table, is_ordinary: bool) -> Fau
         "the publication {publication} has a row filter or a column list for {table}, so events could be missing or incomplete"
     );
     let mut fix = format!(
-        "Run ALTER PUBLICATION {publication} DROP TABLE {table}; ALTER PUBLICATION {publication} ADD TABLE {table}; \
-        If the connector has run like this, then run `outfall recover {} --from-table`.",
+        "To publish every row and column, also those that the publication now hides, run \
+         BEGIN; ALTER PUBLICATION {publication} DROP TABLE {table}; ALTER PUBLICATION {publication} ADD TABLE {table}; COMMIT; \
+         If the connector has ever run, then run `outfall recover {} --from-table`.",
         Fault::FILE
     );
     if is_ordinary {
-        fix += " Or, to publish only that part of the table, set `filtered_publication = \"accept\"` in its section.";
+        fix = format!(
+            "To publish only that part of the table, set `filtered_publication = \"accept\"` in its section. {fix}"
+        );
     }
     Fault::new(Code::Publication, cause, fix)
 }

@@ -90,7 +90,7 @@ impl Catalog {
         Ok(Some(format!(
             "an UPDATE that moves a row of {} to another partition would publish it again, since the publication sends no deletes. \
              If the application does that, give every table of the publication a primary key. If Outfall may not alter the publication, also run \
-             {fix} and then `outfall recover --accept-gap`.",
+             {fix} and then `outfall recover FILE --accept-gap`.",
             table.name
         )))
     }

@@ -252,7 +252,8 @@ async fn record_outbox_rows(
     };
     if new.existing_rows == ExistingRows::PublishedAsPartition {
         tracing::warn!(
-            "{} has been a partition, so its rows count as published. If they were not, `outfall replay` publishes them.",
+            "{} has been a partition, so its rows count as published. If they were not, \
+             `outfall replay FILE --table {0} --where true` publishes them.",
             table.name
         );
     }

@@ -162,7 +162,7 @@ impl Server {
     pub fn failover_outlook(&self, settings: &Settings) -> Result<&'static str, &'static str> {
         if !self.has_failover_slots() {
             Err("a failover would lose the slot, since failover slots need Postgres 17. \
-                 The connector would stop, and `outfall recover --from-table` would publish what is missing.")
+                 The connector would stop, and `outfall recover FILE --from-table` would publish what is missing.")
         } else if settings.failover_slot == Some(false) {
             Err("a failover would lose the slot, since `postgres.failover_slot` is false.")
         } else if !self.waits_for_replicas {

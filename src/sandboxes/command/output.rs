@@ -77,7 +77,7 @@ fn describe_findings(sandbox: &Sandbox) -> String {
     let mut text = String::new();
     if sandbox.parked_count() > 0 {
         text += &printable_line(&format!(
-            "The sandbox left {} unhandled in its database, as a dead letter or waiting. To see why, run: \
+            "The sandbox left {} unhandled in its database, as a dead letter or waiting. To see why, set OUTFALL_DATABASE to its URL and run: \
              outfall inbox list --service {} --sandbox {}",
             counted(sandbox.parked_count(), "event"),
             shell_word(sandbox.baseline_group()),

@@ -50,7 +50,7 @@ impl Ledger {
             if self.seals.len() >= MAX_TOPICS && !self.seals.contains_key(topic) {
                 return Err(conflict(
                     format!("a service can read at most {MAX_TOPICS} topics"),
-                    "Split the service, or run `outfall sandbox reset` to forget the topics that it no longer reads.",
+                    "Split the service. Or, to forget the topics that it no longer reads, release its sandboxes, run `outfall sandbox reset --service SERVICE`, and restart its consumers.",
                 ));
             }
             let seals = self.seals.entry(topic.clone()).or_default();
@@ -145,7 +145,7 @@ impl Ledger {
         if self.book.sandboxes.len() >= MAX_SANDBOXES {
             return Err(conflict(
                 format!("the service has had {MAX_SANDBOXES} sandboxes within a week"),
-                "Release the service's sandboxes, run `outfall sandbox reset`, and restart its consumers.",
+                "Release the service's sandboxes, run `outfall sandbox reset --service SERVICE`, and restart its consumers.",
             ));
         }
         let new =
@@ -290,7 +290,7 @@ impl Ledger {
                         "the topic {} ends before an offset that the route map has already seen, so it was deleted or this is another cluster",
                         quoted(topic)
                     ),
-                    "Release the service's sandboxes, run `outfall sandbox reset`, and restart its consumers.",
+                    "Release the service's sandboxes, run `outfall sandbox reset --service SERVICE`, and restart its consumers.",
                 ));
             }
         }

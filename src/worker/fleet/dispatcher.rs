@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::announcement::{Announcements, Entry};
 use super::duty::{Candidate, Contest};
-use super::state::{Fleet, Standing};
+use super::state::{Fleet, JoinState};
 use crate::config::Connector;
 use crate::pipeline::State;
 use crate::worker::config_topic::ConfigTopic;
@@ -55,7 +55,7 @@ struct Dispatcher<'a> {
 
 impl Dispatcher<'_> {
     fn dispatch(&mut self, config_topic: &ConfigTopic) {
-        let standing = self.fleet.standing.borrow().clone();
+        let join_state = self.fleet.join_state.borrow().clone();
         // While the topic cannot be read, its announcements may be outdated.
         let peers = if config_topic.fault().is_none() { self.worker.peers() } else { Announcements::new() };
         let members = self.worker.members();
@@ -70,9 +70,9 @@ impl Dispatcher<'_> {
             }
             let topic = &connector.kafka.checkpoint_topic;
             let entry = self.worker.entry(member, connector);
-            let owner = match &standing {
-                Standing::Member(roster) => roster.owners.get(topic).map(String::as_str),
-                Standing::Joining | Standing::Alone => None,
+            let owner = match &join_state {
+                JoinState::Member(roster) => roster.owners.get(topic).map(String::as_str),
+                JoinState::Joining | JoinState::Alone => None,
             };
             let own = Candidate { instance: &self.fleet.instance, entry: &entry };
             let contest =
@@ -80,13 +80,13 @@ impl Dispatcher<'_> {
             if !contest.is_outdated(own) {
                 offered.insert(topic.clone());
             }
-            let tries = match standing {
-                Standing::Member(_) => !self.is_handing_over(&contest) && contest.should_try(),
+            let tries = match join_state {
+                JoinState::Member(_) => !self.is_handing_over(&contest) && contest.should_try(),
                 // Without the roster, the announcements may be those of dead workers, so this lasts only a moment.
-                Standing::Joining => {
+                JoinState::Joining => {
                     member.duty() == Duty::Try || contest.others.iter().filter(is_active).count() < 2
                 }
-                Standing::Alone => true,
+                JoinState::Alone => true,
             };
             member.assign(if tries { Duty::Try } else { Duty::Rest });
         }

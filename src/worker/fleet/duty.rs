@@ -1,4 +1,5 @@
-//! Decides whether a worker tries a connector. Every worker does this for itself, from the same facts.
+//! Decides whether a worker *tries* a connector, which means that it competes for the connector's slot.
+//! Every worker does this for itself, from the same facts.
 
 use std::cmp::Reverse;
 
@@ -53,7 +54,8 @@ impl<'a> Contest<'a> {
         )
     }
 
-    /// A worker tries unless enough others publish, or rank before it and have no fault.
+    /// Returns true unless [`TRYING_WORKERS`] other workers come first. A worker comes first if it is publishing, or if it has
+    /// a lower rank and no fault.
     pub fn should_try(&self) -> bool {
         let own_rank = self.rank(self.own);
         let counts = |other: &&Candidate<'a>| match other.entry.state() {

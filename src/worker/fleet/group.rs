@@ -9,7 +9,7 @@ use outfall_core::fault::{Class, Fault};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::state::{Fleet, Roster, Standing};
+use super::state::{Fleet, JoinState, Roster};
 use crate::kafka::{Consumer, GroupMember, Isolation, Membership};
 
 const DESCRIBE_INTERVAL: Duration = Duration::from_millis(500);
@@ -31,7 +31,7 @@ pub async fn follow(fleet: &Fleet, stop: &CancellationToken) {
         while let Err(fault) = attend(fleet, &assigned_at, stop).await {
             let is_refused = fault.class == Class::NeedsPerson;
             if is_refused {
-                fleet.standing.send_replace(Standing::Alone);
+                fleet.join_state.send_replace(JoinState::Alone);
             }
             if is_refused && logged_code.replace(fault.code) != Some(fault.code) {
                 tracing::info!(
@@ -54,17 +54,17 @@ async fn expire_standing(fleet: &Fleet, assigned_at: &watch::Sender<Instant>) {
     loop {
         tokio::time::sleep(DESCRIBE_INTERVAL).await;
         let age = assigned_at.borrow().elapsed();
-        let standing = fleet.standing.borrow().clone();
-        match standing {
-            Standing::Joining if age >= JOIN_PATIENCE => {}
-            Standing::Member(_) if age >= ROSTER_LIFETIME => {
+        let join_state = fleet.join_state.borrow().clone();
+        match join_state {
+            JoinState::Joining if age >= JOIN_PATIENCE => {}
+            JoinState::Member(_) if age >= ROSTER_LIFETIME => {
                 tracing::warn!(
                     "the workers' group does not answer, so this worker tries all of its connectors"
                 );
             }
             _ => continue,
         }
-        fleet.standing.send_replace(Standing::Alone);
+        fleet.join_state.send_replace(JoinState::Alone);
     }
 }
 
@@ -171,5 +171,5 @@ fn update_roster(fleet: &Fleet, members: &[GroupMember], assigned_at: &watch::Se
     } else {
         assigned_at.send_replace(Instant::now());
     }
-    fleet.standing.send_replace(Standing::Member(Arc::new(roster)));
+    fleet.join_state.send_replace(JoinState::Member(Arc::new(roster)));
 }

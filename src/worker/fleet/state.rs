@@ -14,14 +14,14 @@ pub struct Fleet {
     pub group: String,
     /// This process's name in the group. Unlike a worker's id, it is unique.
     pub instance: String,
-    pub standing: watch::Sender<Standing>,
+    pub join_state: watch::Sender<JoinState>,
     /// The checkpoint topics of the connectors that this worker offers to own.
     pub offered_topics: watch::Sender<BTreeSet<String>>,
 }
 
 /// This worker's place in the group.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Standing {
+pub enum JoinState {
     /// The worker has just started, and has seen no assignment yet.
     Joining,
     Member(Arc<Roster>),
@@ -43,7 +43,7 @@ impl Fleet {
             cluster: cluster.clone(),
             group: group.to_owned(),
             instance: format!("{worker_id}-{:016x}", fastrand::u64(..)),
-            standing: watch::Sender::new(Standing::Joining),
+            join_state: watch::Sender::new(JoinState::Joining),
             offered_topics: watch::Sender::default(),
         }
     }
@@ -54,9 +54,9 @@ impl Fleet {
     }
 
     pub fn roster(&self) -> Option<Arc<Roster>> {
-        match &*self.standing.borrow() {
-            Standing::Member(roster) => Some(roster.clone()),
-            Standing::Joining | Standing::Alone => None,
+        match &*self.join_state.borrow() {
+            JoinState::Member(roster) => Some(roster.clone()),
+            JoinState::Joining | JoinState::Alone => None,
         }
     }
 }

@@ -199,7 +199,7 @@ pub fn automatic_obstacle(section: &TableConfig, table: &TableDescription) -> Op
     } else if table.stale.as_ref().is_some_and(|stale| !stale.is_from_database) {
         Some("only the connector file has changed")
     } else if section.old_rows == OldRows::Leave {
-        Some("its section has `backfill = false`")
+        Some("its section has `backfill = false`, and a resync publishes all rows")
     } else if section.old_rows == OldRows::PublishOnly {
         Some("its section has `backfill = \"only\"`")
     } else if section.backfill_where.is_some() {

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::unusable::Unusable;
+use super::error::FormError;
 use crate::debezium::config::connect_config::{ConnectConfig, from_json};
 
-pub(super) fn parse(text: &str) -> Result<ConnectConfig, Unusable> {
+pub(super) fn parse(text: &str) -> Result<ConnectConfig, FormError> {
     // serde's own message could quote a password.
     let document: Value = serde_json::from_str(text)
         .map_err(|error| format!("is not JSON, from line {}, column {}", error.line(), error.column()))?;

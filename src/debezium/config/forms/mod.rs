@@ -7,6 +7,7 @@
 //! A setting of Strimzi or of Debezium Server that decides whether Outfall may run the connector stays in the map under
 //! its own name, such as `spec.state`. The translation then refuses it like any other option.
 
+mod error;
 mod expressions;
 mod json;
 mod properties;
@@ -14,7 +15,6 @@ pub(super) mod server;
 pub(super) mod strimzi;
 #[cfg(test)]
 mod tests;
-mod unusable;
 mod yaml;
 
 use std::path::Path;
@@ -22,8 +22,8 @@ use std::path::Path;
 use outfall_core::fault::{Code, Fault};
 use outfall_core::text::printable;
 
+use self::error::FormError;
 pub use self::expressions::Variables;
-use self::unusable::Unusable;
 use super::connect_config::ConnectConfig;
 use crate::config::files::has_extension;
 
@@ -68,13 +68,13 @@ impl Form {
             Form::Json => json::parse(text).map(|config| vec![config]),
             Form::Yaml => yaml::parse(text),
             Form::Properties => properties::parse(text, variables).map(|config| vec![config]),
-            Form::Terraform => Err(Unusable {
+            Form::Terraform => Err(FormError {
                 cause: "is for Terraform, whose variables and functions Outfall cannot evaluate".into(),
                 fix: "Save the config that it has created with `curl CONNECT_URL/connectors/NAME/config > NAME.json`, and \
                       give Outfall that file. To go on using Terraform, set the provider's `url` to an Outfall worker.",
             }),
         };
-        let mut configs = parsed.map_err(|Unusable { cause, fix }| {
+        let mut configs = parsed.map_err(|FormError { cause, fix }| {
             Fault::new(Code::File, format!("{} {cause}", printable(path.as_os_str().as_encoded_bytes())), fix)
         })?;
         let file_stem = path.file_stem().unwrap_or_default().to_string_lossy();

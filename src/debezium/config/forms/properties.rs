@@ -2,12 +2,12 @@
 
 use outfall_core::capture::read_properties;
 
+use super::error::FormError;
 use super::expressions::Variables;
 use super::server;
-use super::unusable::Unusable;
 use crate::debezium::config::connect_config::{ConnectConfig, check_size};
 
-pub(super) fn parse(text: &str, variables: &Variables) -> Result<ConnectConfig, Unusable> {
+pub(super) fn parse(text: &str, variables: &Variables) -> Result<ConnectConfig, FormError> {
     let to_text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let mut properties = ConnectConfig::new();
     for (key, value) in read_properties(text.as_bytes()) {

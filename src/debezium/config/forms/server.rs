@@ -11,8 +11,8 @@ use std::collections::BTreeSet;
 
 use outfall_core::text::quoted;
 
+use super::error::FormError;
 use super::expressions::{Expander, Variables, variable_for};
-use super::unusable::Unusable;
 use crate::debezium::config::connect_config::{ConnectConfig, PARTS, server_name, without_salt};
 use crate::debezium::config::option_reader::OptionReader;
 use crate::debezium::config::server_names::{FORMAT, PREFIXES, SINK_TYPE, SOURCE};
@@ -31,7 +31,7 @@ pub(super) fn is_for_server(properties: &ConnectConfig) -> bool {
 pub(super) fn config_of(
     mut properties: ConnectConfig,
     variables: &Variables,
-) -> Result<ConnectConfig, Unusable> {
+) -> Result<ConnectConfig, FormError> {
     let for_production = properties
         .iter()
         .filter_map(|(key, value)| Some((key.strip_prefix(PRODUCTION_PROFILE)?.to_owned(), value.clone())));
@@ -62,7 +62,7 @@ pub(super) fn config_of(
 }
 
 /// Returns Debezium's own properties, with their expressions expanded. A variable can also set one that the file lacks.
-fn expand_all(properties: &ConnectConfig, variables: &Variables) -> Result<ConnectConfig, Unusable> {
+fn expand_all(properties: &ConnectConfig, variables: &Variables) -> Result<ConnectConfig, FormError> {
     let mut names = BTreeSet::from_iter(properties.keys().cloned());
     let overriding = BTreeSet::from_iter(names.iter().filter_map(|name| variable_for(name, variables)));
     let adding = variables.keys().filter(|variable| !overriding.contains(*variable));

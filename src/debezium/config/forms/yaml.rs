@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::unusable::Unusable;
+use super::error::FormError;
 use super::{json, strimzi};
 use crate::debezium::config::connect_config::{ConnectConfig, is_connector_class};
 
@@ -22,17 +22,17 @@ pub(super) fn looks_like_config(text: &str) -> bool {
     }
 }
 
-pub(super) fn parse(text: &str) -> Result<Vec<ConnectConfig>, Unusable> {
+pub(super) fn parse(text: &str) -> Result<Vec<ConnectConfig>, FormError> {
     documents(text).and_then(configs_of).map_err(|unusable| {
         if !text.contains("{{") {
             return unusable;
         }
         let fix = "If it is a Helm template, give Outfall the output of `helm template`. Otherwise correct the file.";
-        Unusable { fix, ..unusable }
+        FormError { fix, ..unusable }
     })
 }
 
-fn documents(text: &str) -> Result<Vec<Value>, Unusable> {
+fn documents(text: &str) -> Result<Vec<Value>, FormError> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,
@@ -49,7 +49,7 @@ fn documents(text: &str) -> Result<Vec<Value>, Unusable> {
     // The library's own messages could quote a password.
     serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         let line = error.location().map_or(String::new(), |place| format!(", at line {}", place.line()));
-        Unusable {
+        FormError {
             cause: format!("cannot be read as YAML{line}"),
             fix: "Correct its syntax, and set no key twice. A file can have 1,000 documents and 64 levels, and with its aliases \
                   expanded 200,000 values and 8 MiB of text.",
@@ -70,7 +70,7 @@ fn class_of(resource: &Value) -> Option<&str> {
 }
 
 /// Returns the connectors for Postgres. If there are only others, it returns the first, which is then refused by name.
-fn configs_of(documents: Vec<Value>) -> Result<Vec<ConnectConfig>, Unusable> {
+fn configs_of(documents: Vec<Value>) -> Result<Vec<ConnectConfig>, FormError> {
     // `kubectl get -o yaml` puts the resources into a list.
     let resources =
         Vec::from_iter(documents.iter().flat_map(|document| match document["items"].as_array() {
@@ -100,5 +100,5 @@ fn configs_of(documents: Vec<Value>) -> Result<Vec<ConnectConfig>, Unusable> {
     } else {
         "Give Outfall the file that has the connector's config."
     };
-    Err(Unusable { cause: "has no KafkaConnector, and no map with \"connector.class\"".into(), fix })
+    Err(FormError { cause: "has no KafkaConnector, and no map with \"connector.class\"".into(), fix })
 }

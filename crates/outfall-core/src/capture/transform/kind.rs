@@ -7,7 +7,6 @@ use super::options::{BadOption, Options};
 use super::record::{Place, Record};
 use crate::capture::derived::Part;
 use crate::capture::pattern::Rewrite;
-use crate::text::quoted;
 
 pub(super) const KAFKA: &str = "org.apache.kafka.connect.transforms";
 pub(super) const DEBEZIUM: &str = "io.debezium.transforms";
@@ -63,26 +62,5 @@ pub(super) trait Transform: Debug + Send + Sync {
 
     fn replaces_key(&self) -> bool {
         false
-    }
-}
-
-/// Reads [`Kind::MISSING_FIELDS`].
-pub(super) fn requires_fields(options: &Options<'_>) -> Result<bool, BadOption> {
-    options.choose(Kind::MISSING_FIELDS, &[("stop", true), ("ignore", false)])
-}
-
-/// Fails unless the record's `part` has each of the fields that are to be hidden.
-pub(super) fn check_hidden_fields(hidden: &[String], record: &Record<'_>, part: Part) -> Result<(), String> {
-    let content = record.part(part);
-    if content.is_null() || record.is_never_written {
-        return Ok(());
-    }
-    let fields = &content.shape.schema.fields;
-    match hidden.iter().find(|name| fields.iter().all(|(other, _)| other != *name)) {
-        Some(name) => Err(format!(
-            "there is no field {}, so its contents may be in another one. To allow that, set `missing_fields = \"ignore\"`",
-            quoted(name)
-        )),
-        None => Ok(()),
     }
 }

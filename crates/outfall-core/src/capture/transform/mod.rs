@@ -6,6 +6,7 @@
 //!
 //! - `chain` has the steps and their conditions, and `options` reads a step's options.
 //! - `steps/` has one file for each transform, and `kind` says what each must provide.
+//! - `hidden_fields` has the check that `MaskField` and `ReplaceField` share.
 //! - `route` resolves a chain for one topic, and runs it.
 //! - `record` is what a step works on, and `recipe` says how a step builds a value from the previous one.
 //! - `output` writes the result in the source's formats.
@@ -13,6 +14,7 @@
 
 mod chain;
 mod date_format;
+mod hidden_fields;
 mod kind;
 mod options;
 mod output;

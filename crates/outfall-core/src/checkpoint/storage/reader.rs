@@ -121,6 +121,6 @@ fn damaged(head_key: &str, damage: &str) -> Fault {
         format!("the checkpoint under the key {} cannot be used, because {damage}", quoted(head_key)),
         "Restore the checkpoint topic, or the connector's rows in outfall.checkpoints, from a backup. \
          If there is none, delete that topic or those rows, check that the connector file has the present name of \
-         every excluded column, and run `outfall recover`.",
+         every excluded column, and start the connector. It then says how to recover.",
     )
 }

@@ -20,8 +20,8 @@ const BAD_VALUE_FIX: &str =
     "Change the [[table]] section or [types] to accept it, or leave the column out with `except_columns`.";
 const BAD_METADATA_FIX: &str = "Set a `metadata_format` that accepts it. Or set `metadata = false`, so that no column is read as metadata.";
 const NO_OLD_VALUE_FIX: &str = "Set REPLICA IDENTITY FULL on the table and on each of its partitions. That does not help \
-    with the changes that are already in the WAL. To pass those, run without `where`, which publishes every row, or with \
-    `operations = [\"insert\"]`, which leaves the topic stale. Then restore the section, and run `outfall resync`.";
+    with the changes that are already in the WAL. To pass those, run with `operations = [\"insert\"]`, which leaves the \
+    topic stale. Or, only if consumers may see every row, run without `where`. Then restore the section, and resync the table.";
 
 /// Which of a change's two rows the row filter admits.
 #[derive(Clone, Copy)]

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use crate::capture::derived::Part;
-use crate::capture::transform::kind::{
-    KAFKA, Kind, NULL_DEFAULTS, Parsed, Transform, check_hidden_fields, requires_fields,
-};
+use crate::capture::transform::hidden_fields::{check_hidden_fields, requires_fields};
+use crate::capture::transform::kind::{KAFKA, Kind, NULL_DEFAULTS, Parsed, Transform};
 use crate::capture::transform::options::Options;
 use crate::capture::transform::recipe::Typed;
 use crate::capture::transform::record::{Place, Record};
