@@ -32,19 +32,27 @@ pub fn without_problems(all: impl IntoIterator<Item = Loaded>) -> Result<Vec<Con
 /// A connector, and the first problem of its contracts.
 type WithContractProblem = (Arc<Connector>, Option<Fault>);
 
-/// Like [`read`], for a command that must work while a running connector goes on without a broken contract.
-pub fn read_despite_contracts(
+/// Like [`read`], for a command that must work while a worker goes on without an invalid file or a broken contract. It
+/// also returns the problems of the connectors that it leaves out, and fails only if it leaves out all of them.
+pub fn read_usable(
     paths: &[PathBuf],
     settings: &WorkerSettings,
-) -> Result<Vec<WithContractProblem>, CommandError> {
-    let all = config::load(paths, &settings.defaults().map_err(CommandError)?);
-    if all.iter().flat_map(|loaded| &loaded.problems).any(|problem| problem.reason != Reason::InvalidContract)
-    {
-        return Err(CommandError(all.into_iter().flat_map(|loaded| loaded.problems).collect()));
+) -> Result<(Vec<WithContractProblem>, Vec<Fault>), CommandError> {
+    let mut usable = Vec::new();
+    let mut problems = Vec::new();
+    for loaded in config::load(paths, &settings.defaults().map_err(CommandError)?) {
+        match loaded.connector {
+            Some(connector) if loaded.problems.iter().all(|it| it.reason == Reason::InvalidContract) => {
+                usable.push((Arc::new(connector), loaded.problems.into_iter().next()));
+            }
+            _ => problems.extend(loaded.problems),
+        }
     }
-    let with_problem =
-        |loaded: Loaded| Some((Arc::new(loaded.connector?), loaded.problems.into_iter().next()));
-    Ok(all.into_iter().filter_map(with_problem).collect())
+    if usable.is_empty() && !problems.is_empty() {
+        Err(CommandError(problems))
+    } else {
+        Ok((usable, problems))
+    }
 }
 
 /// Reads a file, or a folder that holds exactly one connector.

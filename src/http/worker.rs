@@ -52,8 +52,10 @@ fn health(worker: &Worker, is_worker_healthy: bool, is_healthy: fn(&Member, &Sta
     };
     let connectors: Vec<_> = worker.members().iter().map(describe).collect();
     let all_ok = is_worker_healthy && connectors.iter().all(|connector| connector["ok"] == true);
+    let file_problems = worker.file_problems.borrow().len();
     let code = if all_ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    (code, Json(json!({ "ok": all_ok, "connectors": connectors }))).into_response()
+    (code, Json(json!({ "ok": all_ok, "connectors": connectors, "file_problems": file_problems })))
+        .into_response()
 }
 
 async fn scrape(State(worker): State<Arc<Worker>>) -> Response {

@@ -139,6 +139,15 @@ pub(super) fn mismatch_fault(table: &TableName, mismatch: TableMismatch) -> Faul
             "Correct that step in `transforms`. If a field that it hides was renamed or added, list both of its names there, and \
              set `missing_fields = \"ignore\"` until the connector has caught up.",
         ),
+        TableMismatch::SkippedStep { step, other_name } => Fault::new(
+            Code::Table,
+            format!(
+                "the transform {step} keeps data of {other_name} out of Kafka, and its condition does not hold for {table}, \
+                 which may have the same data after a rename or a change of partitions"
+            ),
+            "To keep that data out, make the condition hold for both topics, in each step that has it. To publish the data, \
+             give the table a section without that step, or make the condition hold for neither topic.",
+        ),
         TableMismatch::Topic(rule) => Fault::new(
             Code::Topic,
             format!("{table} has no legal topic: {rule}"),

@@ -145,8 +145,10 @@ impl Worker {
     /// Logs the problems that are new, and keeps all of them for the metrics and the console.
     pub fn report_file_problems(&self, problems: Vec<(PathBuf, Fault)>) {
         let members = self.members();
-        let with_effect = |(path, fault): (PathBuf, Fault)| FileProblem {
-            has_earlier_version: members.iter().any(|member| is_from(member, &path)),
+        let with_effect = |(_, fault): (PathBuf, Fault)| FileProblem {
+            has_earlier_version: members
+                .iter()
+                .any(|it| it.status.with(|status| status.file_problems.contains(&fault))),
             fault,
         };
         let problems = Vec::from_iter(problems.into_iter().map(with_effect));

@@ -48,30 +48,61 @@ fn a_masked_field_that_is_renamed_is_not_published_until_the_step_follows() {
     assert_nothing_leaked(&rig, &["orders"]);
 }
 
+/// A section in which `step` applies only to the topic of `orders`.
+fn only_for_orders(step: &str) -> String {
+    format!(
+        "[[table]]\ntables = 'public.(orders|sales)'\nbackfill = true\nformat = 'flat'\nremoved_partitions = 'keep'\n\
+         transforms = [{{ {step}, if_topic = '.*orders' }}]"
+    )
+}
+
+const MASK_NOTE: &str = "type = 'MaskField', fields = 'note', replacement = '***', missing_fields = 'ignore'";
+
 #[test]
-fn a_step_that_hides_fields_of_one_topic_keeps_hiding_them_after_the_table_is_renamed() {
-    for is_running in [true, false] {
-        let section = "[[table]]\ntables = 'public.(orders|sales|notes)'\nbackfill = true\nformat = 'flat'\n\
-            transforms = [{ type = 'MaskField', fields = 'note', replacement = '***', if_topic = '.*orders' }]";
-        let rig = capturing(&format!("{ORDERS}; CREATE TABLE notes (LIKE orders INCLUDING ALL)"), section);
+fn a_migration_that_would_turn_off_a_mask_stops_the_connector_until_the_condition_follows() {
+    let partitioned =
+        "CREATE TABLE orders (id int PRIMARY KEY, state text, note text) PARTITION BY LIST (id);
+        CREATE TABLE sales PARTITION OF orders DEFAULT";
+    let rename = (ORDERS, "ALTER TABLE orders RENAME TO sales");
+    let detach = (partitioned, "ALTER TABLE orders DETACH PARTITION sales");
+    for ((tables, migration), is_running) in
+        [(rename, true), (rename, false), (detach, true), (detach, false)]
+    {
+        let mut rig = capturing(tables, &only_for_orders(MASK_NOTE));
         rig.pg.execute(&format!("INSERT INTO orders VALUES (1, 'old', '{MARKER}')"));
         rig.catch_up();
         let worker = is_running.then(|| rig.start());
-        rig.pg.execute(&format!(
-            "ALTER TABLE orders RENAME TO sales; INSERT INTO sales VALUES (2, 'new', '{MARKER}'); \
-             INSERT INTO notes VALUES (3, 'new', 'public')"
-        ));
-        let _worker = worker.unwrap_or_else(|| rig.start());
-        let note_of = |table: &str, id: u32| {
-            let records = rig.kafka.visible_records(&rig.topic(&format!("public.{table}")));
-            let row = records.iter().map(|record| json(&record.value)).find(|row| row["id"] == id);
-            row.map(|row| row["note"].to_string())
-        };
-        wait_for("the change and the resync", || note_of("sales", 1).and(note_of("sales", 2)).is_some());
-        let notes = [("sales", 1), ("sales", 2), ("notes", 3)].map(|(table, id)| note_of(table, id).unwrap());
-        assert_eq!(notes, [r#""***""#, r#""***""#, r#""public""#]);
+        rig.pg.execute(migration);
+        rig.pg.execute(&format!("INSERT INTO sales VALUES (2, 'new', '{MARKER}')"));
+        // A snapshot of the table fails with a warning, and a change of it stops the connector.
+        let worker = worker.unwrap_or_else(|| rig.spawn());
+        worker.wait_for_log("MaskField keeps data");
+        wait_for("a change to stop the connector", || {
+            rig.pg.execute("UPDATE sales SET state = 'changed' WHERE id = 1");
+            worker.is_in_state("failed")
+        });
+        drop(worker);
+        rig.wait_for_free_slot();
+        rig.stops_with("table", &["MaskField keeps data of public.orders out", "hold for both topics"]);
+
+        rig.file.extra_sections = rig.file.extra_sections.replace("'.*orders'", "'.*(orders|sales)'");
+        rig.catch_up();
+        let rows = Vec::from_iter(changes(&rig, "sales").iter().map(|record| json(&record.value)));
+        assert!(rows.iter().any(|row| row["id"] == 2 && row["note"] == "***"), "{migration}: {rows:?}");
         assert_nothing_leaked(&rig, &["orders", "sales"]);
     }
+}
+
+#[test]
+fn a_rename_that_would_turn_off_a_filter_stops_the_connector_until_the_table_has_its_own_section() {
+    let mut rig = capturing(ORDERS, &only_for_orders("type = 'Filter'"));
+    rig.catch_up();
+    rig.pg.execute("ALTER TABLE orders RENAME TO sales; INSERT INTO sales VALUES (1, 'new')");
+    rig.stops_with("table", &["Filter keeps data", "a section without that step"]);
+    assert_eq!(rig.kafka.visible_records(&rig.topic("public.sales")).len(), 0);
+    rig.file.extra_sections += "\n[[table]]\ntable = 'sales'\nformat = 'flat'\nbackfill = true";
+    rig.catch_up();
+    assert_eq!(json(&changes(&rig, "sales")[0].value)["state"], "new");
 }
 
 #[test]

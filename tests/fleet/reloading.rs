@@ -78,11 +78,29 @@ fn a_worker_starts_its_valid_files_beside_an_invalid_one_but_not_two_files_for_o
     worker.bridge.wait_for_log("a connector does not run");
     assert_eq!(worker.gauge("outfall_file_problems"), Some(1));
     assert_eq!(worker.bridge.get("/health/ready").unwrap().0, 503);
+    let status = fleet.rig.run_with_brokers(&["status", worker.folder.to_str().unwrap(), "--listen", "off"]);
+    status.exits(2).says(&[&format!("{}: streaming", fleet.name(0)), "paylod"]);
 
     std::fs::write(&invalid, fleet.file(1)).unwrap();
     fleet.wait_until_settled();
     wait_for("the worker to be ready", || worker.bridge.get("/health/ready").unwrap().0 == 200);
     fleet.assert_exactly_once();
+}
+
+#[test]
+fn a_worker_is_not_ready_while_one_connector_of_a_file_has_a_misspelled_class() {
+    let rig = Rig::new();
+    let resource = |name: &str, class: &str| {
+        let mut config = rig.debezium_config(serde_json::json!({ "slot.name": name }));
+        config.as_object_mut().unwrap().retain(|option, _| !["name", "connector.class"].contains(&&**option));
+        let spec = serde_json::json!({ "class": format!("io.debezium.connector.postgresql.{class}"), "config": config });
+        format!("kind: KafkaConnector\nmetadata: {{ name: {name} }}\nspec: {spec}\n")
+    };
+    let resources = [resource(&rig.name, "PostgresConnector"), resource("misspelled", "PostgressConnector")];
+    let (worker, _) = rig.start_worker(&[&rig.write_file("both.yaml", resources.join("---\n"))]);
+    worker.wait_for_state("streaming");
+    worker.wait_for_log("a connector does not run");
+    assert_eq!(worker.get("/health/ready").unwrap().0, 503);
 }
 
 #[test]

@@ -17,8 +17,8 @@ pub async fn status(
     settings: &WorkerSettings,
     shows_config: bool,
 ) -> Result<Exit, CommandError> {
-    let (connectors, contract_problems): (Vec<_>, Vec<_>) =
-        files::read_despite_contracts(&arguments.paths, settings)?.into_iter().unzip();
+    let (usable, file_problems) = files::read_usable(&arguments.paths, settings)?;
+    let (connectors, contract_problems): (Vec<_>, Vec<_>) = usable.into_iter().unzip();
     let mut worker_reports = Vec::new();
     let mut worker_configs = WorkerConfigs::new();
     if let Some(worker) = WorkerClient::from_settings(settings)?
@@ -51,6 +51,9 @@ pub async fn status(
         print_json(&reports)?;
     } else {
         print(&Vec::from_iter(reports.iter().map(describe)).join("\n"))?;
+    }
+    if !file_problems.is_empty() {
+        return Err(CommandError(file_problems));
     }
     let needs_attention = |report: &Report| report.fault.is_some() || !report.blocked_tables.is_empty();
     Ok(if reports.iter().any(needs_attention) { Exit::Failed } else { Exit::Done })

@@ -49,7 +49,10 @@ pub(super) fn take_over(
     readings: &[Reading],
     relationship: Relationship,
 ) {
-    if other.protected.is_empty() {
+    // A table that has taken the other's name has its topic too, so the same steps apply to it anyway.
+    let may_skip_steps = other.settings.as_ref().is_some_and(|settings| settings.withholds_by_topic)
+        && !other.has_had_name(&definition.name);
+    if other.protected.is_empty() && !may_skip_steps {
         return;
     }
     // The file may name a protected column together with one of these names.

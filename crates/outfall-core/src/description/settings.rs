@@ -15,6 +15,7 @@ pub(super) fn without_columns(section: &TableConfig, name: &TableName) -> Applie
         key: Vec::new(),
         allowed: None,
         denied: Vec::new(),
+        withholds_by_topic: section.transforms.withholds_by_topic(),
         content_digest: section.content_digest(),
         encoding: encoding(section),
     }

@@ -91,6 +91,9 @@ pub struct AppliedSettings {
     /// The patterns that withhold or mask a column.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub denied: Vec<String>,
+    /// Whether a transform keeps data out of some topics only.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub withholds_by_topic: bool,
     /// See [`crate::capture::TableConfig::content_digest`].
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub content_digest: String,

@@ -17,7 +17,7 @@ pub(super) fn looks_like_config(text: &str) -> bool {
     match parse(text) {
         Ok(configs) => configs
             .iter()
-            .any(|config| config.get("connector.class").is_some_and(|it| is_connector_class(it))),
+            .any(|config| config.get("connector.class").is_some_and(|it| is_meant_for_postgres(it))),
         Err(_) => text.contains("kind: KafkaConnector") && text.contains("PostgresConnector"),
     }
 }
@@ -57,6 +57,11 @@ fn documents(text: &str) -> Result<Vec<Value>, FormError> {
     })
 }
 
+/// A misspelled class counts too, so that its connector is refused and not skipped.
+fn is_meant_for_postgres(class: &str) -> bool {
+    is_connector_class(class) || class.trim().starts_with("io.debezium.connector.postgres")
+}
+
 fn is_strimzis(resource: &Value) -> bool {
     resource["kind"] == "KafkaConnector"
 }
@@ -79,7 +84,7 @@ fn configs_of(documents: Vec<Value>) -> Result<Vec<ConnectConfig>, FormError> {
         }));
     let mut connectors =
         Vec::from_iter(resources.iter().filter_map(|resource| Some((*resource, class_of(resource)?))));
-    let is_for_postgres = |(_, class): &(&Value, &str)| is_connector_class(class);
+    let is_for_postgres = |(_, class): &(&Value, &str)| is_meant_for_postgres(class);
     if connectors.iter().any(is_for_postgres) {
         connectors.retain(is_for_postgres);
     } else {

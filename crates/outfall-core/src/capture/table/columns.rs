@@ -12,7 +12,7 @@ use crate::capture::columns::MissingColumn;
 use crate::capture::derived::Part;
 use crate::capture::format::Format;
 use crate::capture::metadata::MetadataColumn;
-use crate::event::Identifier;
+use crate::event::{Identifier, TableName};
 use crate::text::quoted;
 
 /// Why the settings cannot be used for a table.
@@ -36,6 +36,11 @@ pub enum TableMismatch {
     Schema(String),
     /// A transform fails for every row, for this reason.
     Transform(String),
+    /// A step keeps data out of the topic of another name of the table, but its condition does not hold for this name.
+    SkippedStep {
+        step: &'static str,
+        other_name: TableName,
+    },
 }
 
 /// The columns that a table's records are built from.

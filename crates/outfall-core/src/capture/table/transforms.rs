@@ -65,15 +65,20 @@ impl TableTransforms {
         if !changes_records && !config.has_transaction_block {
             return Ok(None);
         }
-        let mut chain =
+        let chain =
             if config.flat.is_some() { config.transforms.with_unwrap() } else { config.transforms.clone() };
-        for topic in table_names.iter().filter_map(|name| config.topic_before_transforms(name).ok()) {
-            chain.keep_hiding_as_for(topic);
+        let topic = config.topic_before_transforms(names.table).map_err(TableMismatch::Topic)?;
+        for other_name in table_names {
+            if let Ok(other_topic) = config.topic_before_transforms(other_name)
+                && let Some(step) = chain.withholds_only_from(other_topic, topic.clone())
+            {
+                return Err(TableMismatch::SkippedStep {
+                    step: step.kind.name,
+                    other_name: other_name.clone(),
+                });
+            }
         }
-        let route = config
-            .topic_before_transforms(names.table)
-            .and_then(|topic| Route::new(&chain, &topic, config.header_format));
-        let route = route.map_err(TableMismatch::Topic)?;
+        let route = Route::new(&chain, &topic, config.header_format).map_err(TableMismatch::Topic)?;
         let key_schema = match key.cells().next() {
             Some(cell) if !is_key_a_struct => cell.schema_alone().into_owned(),
             _ => key.schema(names.schema_name("Key")).required(),

@@ -38,7 +38,7 @@ impl Treatment {
 #[derive(Clone, Debug)]
 pub struct TableVersion {
     pub shape: TableShape,
-    /// The names that the table is known to have had. A step that would hide fields under one of them does so here too.
+    /// The names that the table is known to have had. A step that keeps data out under one of them must apply here too.
     pub table_names: Vec<TableName>,
     /// The treatment of each column of `shape`.
     pub treatments: Vec<Treatment>,

@@ -99,6 +99,11 @@ impl Step {
         self.kind.name != regex_router::KIND.name && !self.is_unwrap()
     }
 
+    /// Whether the step hides fields or drops records.
+    fn withholds(&self) -> bool {
+        self.transform.hides_fields_of().is_some() || self.transform.drops_records()
+    }
+
     /// Whether the condition rules out every record of `topic`.
     pub(super) fn skips_topic(&self, topic: &str) -> bool {
         self.condition.as_ref().and_then(|condition| condition.holds_for_topic(topic)) == Some(false)
@@ -143,17 +148,29 @@ impl Chain {
         })
     }
 
-    /// Makes each step that hides fields of `topic` apply to every topic. With a table's former topic, this keeps a rename
-    /// from turning off such a step.
-    pub(in crate::capture) fn keep_hiding_as_for(&mut self, mut topic: String) {
-        for step in &mut self.steps {
-            if step.transform.hides_fields_of().is_some() {
-                step.condition.take_if(|condition| condition.holds_for_topic(&topic) == Some(true));
+    /// Whether a step keeps data out of some topics only.
+    pub fn withholds_by_topic(&self) -> bool {
+        let is_by_topic = |condition: &Condition| matches!(condition.predicate, Predicate::TopicMatches(_));
+        self.steps.iter().any(|step| step.withholds() && step.condition.as_ref().is_some_and(is_by_topic))
+    }
+
+    /// Returns a step that keeps data out of the topic `other`, but not out of `topic`.
+    pub(in crate::capture) fn withholds_only_from(
+        &self,
+        mut other: String,
+        mut topic: String,
+    ) -> Option<&Step> {
+        for step in &self.steps {
+            if step.withholds() && !step.skips_topic(&other) && step.skips_topic(&topic) {
+                return Some(step);
             }
-            if let Ok(Some(renamed)) = step.rename(&topic) {
-                topic = renamed;
+            for name in [&mut other, &mut topic] {
+                if let Ok(Some(renamed)) = step.rename(name) {
+                    *name = renamed;
+                }
             }
         }
+        None
     }
 
     /// The names of the headers that any step adds or drops.
