@@ -161,3 +161,37 @@ fn the_slots_failover_flag_follows_the_connector_file() {
         assert_eq!(rig.slot_column("failover"), setting);
     }
 }
+
+#[test]
+fn a_worker_that_loses_the_slot_while_it_sets_the_failover_flag_stands_by() {
+    let mut rig = Rig::on(Postgres::of_version(NEWEST_POSTGRES), Kafka::shared());
+    rig.file.postgres = "failover_slot = false".into();
+    rig.catch_up();
+    rig.wait_for_free_slot();
+    let holders_file = new_folder("holder").join(format!("{}.toml", rig.name));
+    std::fs::copy(rig.connector_path(), &holders_file).unwrap();
+
+    // The proxy keeps back the command until another worker has taken the slot.
+    let (report_command, command_reports) = std::sync::mpsc::channel();
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let proxy = rig.proxy_postgres();
+    proxy.set_hook(move |_, bytes| {
+        if String::from_utf8_lossy(bytes).contains("ALTER_REPLICATION_SLOT") {
+            let _ = report_command.send(());
+            let _ = released.recv();
+        }
+        Verdict::Pass
+    });
+    rig.file.postgres.clear();
+    let worker = rig.spawn();
+    wait_for("the command", || command_reports.try_recv().is_ok());
+    let holder = Bridge::spawn(outfall().arg("run").arg(&holders_file));
+    holder.wait_for_log("streaming from");
+    drop(release);
+
+    worker.wait_for_state("standby");
+    wait_for("the command to be cancelled", || {
+        rig.pg.number("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'ReplicationSlotDrop'") == 0
+    });
+    worker.terminate().succeeds().never_says("WARN");
+}

@@ -198,8 +198,9 @@ impl Connector {
 
     /// Completes the commands in the fault's fix, so that they can be pasted into a shell.
     pub fn complete_fix(&self, fault: Fault) -> Fault {
-        let fault =
-            if self.outboxes.is_empty() && !self.has_tables() { fault.without_tables() } else { fault };
+        let has_only_messages =
+            self.outboxes.is_empty() && self.outbox_patterns.is_empty() && !self.has_tables();
+        let fault = if has_only_messages { fault.without_tables() } else { fault };
         fault.for_command_line(&self.file, &self.command_flags)
     }
 

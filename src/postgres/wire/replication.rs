@@ -33,6 +33,7 @@ use crate::postgres::sqlstate::{
     DUPLICATE_OBJECT, OBJECT_IN_USE, SYNTAX_ERROR, UNDEFINED_FILE, UNDEFINED_OBJECT,
 };
 
+const ALTER_SLOT_TIMEOUT: Duration = Duration::from_secs(2);
 const CONNECTING: &str = "open a replication connection";
 /// The longest `wal_sender_timeout` that a connection runs with. After that time, Postgres frees the slot of a
 /// worker that is frozen or cut off.
@@ -206,11 +207,18 @@ impl Replication {
         Row::first_of(self.command(&doing, &sql).await?)?.get(0)
     }
 
-    /// Sets the slot's `failover` option. This needs Postgres 17, and a slot that is not in use.
+    /// Sets the slot's `failover` option. This needs Postgres 17.
+    ///
+    /// If another worker has just taken the slot, Postgres waits until that worker lets go of it. So this gives up after
+    /// [`ALTER_SLOT_TIMEOUT`], without a fault, and the caller must read the slot again.
     pub async fn set_failover(mut self, slot: &str, failover: bool) -> Result<(), Fault> {
         let command = format!("ALTER_REPLICATION_SLOT {} (FAILOVER {failover})", Identifier::quote(slot));
         let doing = format!("set the failover option of the replication slot {}", quoted(slot));
-        self.command(&doing, &command).await?;
+        let cancel = self.cancel_request.send_on_drop();
+        if let Ok(answer) = tokio::time::timeout(ALTER_SLOT_TIMEOUT, self.command(&doing, &command)).await {
+            cancel.disarm();
+            answer?;
+        }
         Ok(())
     }
 
