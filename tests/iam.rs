@@ -181,7 +181,8 @@ fn a_failure_to_get_credentials_is_explained_without_quoting_their_source() {
 
 #[test]
 fn sql_and_replication_connections_log_in_with_an_rds_token() {
-    let mut rig = Rig::new();
+    // conda-forge builds Postgres 14 without LDAP.
+    let mut rig = Rig::on(Postgres::of_version(NEWEST_POSTGRES), Kafka::shared());
     let verifier_port = aws::rds_verifier(format!("127.0.0.1:{}", rig.pg.port), "bridge");
     let certificate = Certificate::self_signed("db", &[]);
     // Postgres hands each password to this LDAP server, which accepts only a valid RDS token.

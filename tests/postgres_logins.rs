@@ -1,7 +1,11 @@
 //! TLS and logins to Postgres. Outfall must behave as `psql` does with the same server and connection string.
 
+use std::sync::LazyLock;
+
 use crate::rig::*;
 
+/// Outfall follows the `psql` of Postgres 15 and later. That of 14 ignores `HOME`, and the IP addresses in a certificate.
+static PSQL: LazyLock<String> = LazyLock::new(|| run(servers().args(["pg-bin", NEWEST_POSTGRES])) + "/psql");
 const MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
 /// The names for which a valid server certificate is issued.
 const LOCAL: &[&str] = &["127.0.0.1", "db.shop.test"];
@@ -41,7 +45,7 @@ fn logins_since(rig: &Rig, log_start: usize) -> Vec<Outcome> {
 fn compare(rig: &mut Rig, parameters: &str) -> (Outcome, String) {
     rig.file.url = format!("host=127.0.0.1 port={} dbname=postgres user=bridge {parameters}", rig.pg.port);
     let log_start = rig.pg.log().len();
-    let mut psql = command(&format!("{}/psql", rig.pg.bin));
+    let mut psql = command(&PSQL);
     psql.env_clear().envs(rig.variables.iter().cloned()).env("HOME", &rig.folder).args([
         "-X",
         "-w",

@@ -94,8 +94,10 @@ fn read_by_peers(rig: &Rig, records: &[Record], reader_schema: Option<u32>) -> [
 
 #[test]
 fn python_and_java_read_every_type_through_added_and_dropped_columns() {
+    let has_negative_scales = Postgres::new(&[]).major_version() >= 15;
     for (times, more_columns) in [("adaptive", MICROSECOND_COLUMNS), ("connect", &[])] {
-        let columns = [COLUMNS, more_columns].concat();
+        let mut columns = [COLUMNS, more_columns].concat();
+        columns.retain(|(kind, ..)| has_negative_scales || *kind != "numeric(3, -2)");
         let list = |part: &dyn Fn(usize, &Column) -> String| {
             Vec::from_iter(columns.iter().enumerate().map(|(index, column)| part(index, column))).join(", ")
         };

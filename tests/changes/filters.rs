@@ -132,7 +132,9 @@ fn a_row_that_leaves_the_filter_is_deleted_and_one_that_enters_it_is_inserted() 
     );
     rig.catch_up();
     assert_eq!(outline(&rig, "orders"), ["r1", "u1", "d1", "-1", "c12"]);
-    assert_eq!(rig.pg.number("SELECT count(*) FROM pg_publication_rel WHERE prqual IS NOT NULL"), 0);
+    // Postgres 14 has no column `prqual`.
+    let row_filters = "SELECT count(to_jsonb(r) ->> 'prqual') FROM pg_publication_rel r";
+    assert_eq!(rig.pg.number(row_filters), 0);
 
     rig.pg.execute("ALTER TABLE orders REPLICA IDENTITY DEFAULT; DELETE FROM orders WHERE id = 12");
     rig.pg.execute(FULL);
