@@ -47,7 +47,7 @@ pub async fn run(
     let shared_topic = Some(settings.connectors_topic.as_str()).filter(|_| !until_caught_up);
     let worker_id = settings.worker_id.clone().unwrap_or_else(|| default_worker_id(settings));
     let worker = Worker::new(worker_id, connectors, defaults, shared_topic);
-    worker.report_file_problems(problems);
+    worker.report_file_problems(problems.into_iter().map(|(_, problem)| problem));
     if let Some(address) = settings.listen {
         let console = http::console::router(worker.clone(), settings);
         http::serve(address, settings, http::worker::router(worker.clone()).merge(console)).await?;
@@ -97,7 +97,7 @@ fn load(paths: &[PathBuf], defaults: &WorkerDefaults, until_caught_up: bool) -> 
         });
     }
     let files = Files::load(paths, defaults);
-    if !files.problems.is_empty() && !files.allow_partial_start() {
+    if !files.problems.is_empty() && !files.can_start_despite_problems() {
         return Err(CommandError(files.problems.into_iter().map(|(_, problem)| problem).collect()));
     }
     // A worker with brokers can get its connectors through the API, or from files that come later.

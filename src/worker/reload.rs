@@ -43,7 +43,7 @@ impl Files {
 
     /// Whether a worker can start with the valid connectors alone. It cannot if the command line names a path that does not
     /// exist, or if two files want to be the same connector, because either could be the wrong one.
-    pub fn allow_partial_start(&self) -> bool {
+    pub fn can_start_despite_problems(&self) -> bool {
         !self.valid.is_empty()
             && self.problems.iter().all(|(path, problem)| path.exists() && problem.reason != Reason::Conflict)
     }
@@ -136,22 +136,22 @@ impl Reloader {
         for connector in valid {
             changes += u64::from(apply(worker, connector));
         }
-        worker.report_file_problems(problems);
+        worker.report_file_problems(problems.into_iter().map(|(_, problem)| problem));
         changes
     }
 }
 
 impl Worker {
     /// Logs the problems that are new, and keeps all of them for the metrics and the console.
-    pub fn report_file_problems(&self, problems: Vec<(PathBuf, Fault)>) {
+    pub fn report_file_problems(&self, problems: impl Iterator<Item = Fault>) {
         let members = self.members();
-        let with_effect = |(_, fault): (PathBuf, Fault)| FileProblem {
+        let with_effect = |fault: Fault| FileProblem {
             has_earlier_version: members
                 .iter()
                 .any(|it| it.status.with(|status| status.file_problems.contains(&fault))),
             fault,
         };
-        let problems = Vec::from_iter(problems.into_iter().map(with_effect));
+        let problems = Vec::from_iter(problems.map(with_effect));
         let known = self.file_problems.send_replace(problems.clone());
         for problem in problems.iter().filter(|problem| !known.contains(problem)) {
             let FileProblem { fault, has_earlier_version } = problem;

@@ -2,6 +2,15 @@
 
 use super::*;
 
+/// Takes the place of [`assert_recovered`] for a connector with the contract of [`contract_at`], which has no fields.
+#[track_caller]
+fn assert_publishes_an_empty_event(rig: &Rig) {
+    rig.catch_up();
+    rig.pg.execute("INSERT INTO outbox DEFAULT VALUES");
+    rig.catch_up();
+    assert_eq!(rig.records().len(), 1);
+}
+
 #[test]
 fn source_missing() {
     let mut rig = Rig::new();
@@ -96,10 +105,7 @@ fn contract() {
     let mut rig = Rig::new();
     rig.file.extra_sections = contract_at(&rig, &Registry::shared().url()) + "register = false";
     run_command(&message(&rig, "contract"), "outfall contracts register", "");
-    rig.catch_up();
-    rig.pg.execute("INSERT INTO outbox DEFAULT VALUES");
-    rig.catch_up();
-    assert_eq!(rig.records().len(), 1);
+    assert_publishes_an_empty_event(&rig);
 }
 
 #[test]
@@ -132,10 +138,7 @@ fn registry() {
     rig.file.extra_sections = contract_at(&rig, &url.replace("/v6", "/v7"));
     assert!(message(&rig, "registry").contains("Change v7 to v6"));
     rig.file.extra_sections = contract_at(&rig, &url);
-    rig.catch_up();
-    rig.pg.execute("INSERT INTO outbox DEFAULT VALUES");
-    rig.catch_up();
-    assert_eq!(rig.records().len(), 1);
+    assert_publishes_an_empty_event(&rig);
 }
 
 #[test]

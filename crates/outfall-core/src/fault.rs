@@ -132,6 +132,7 @@ impl Fault {
     /// and [`Fault::for_file`] replaces it.
     pub const FILE: &str = "<file>";
 
+    /// The two ways to continue after a gap. [`Fault::without_tables`] replaces this text inside a longer fix.
     pub const GAP_FIX: &str = "Run `outfall recover <file> --from-table` to publish the rows that the topics lack, \
         or `outfall recover <file> --accept-gap` to continue without them.";
 

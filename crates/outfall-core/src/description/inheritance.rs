@@ -49,7 +49,8 @@ pub(super) fn take_over(
     readings: &[Reading],
     relationship: Relationship,
 ) {
-    // A table that has taken the other's name has its topic too, so the same steps apply to it anyway.
+    // A transform may hide data only in the other table's topic. The encoder needs that table's names to notice this.
+    // A table that has taken the other's name also has its topic, so the transform still applies to it.
     let may_skip_steps = other.settings.as_ref().is_some_and(|settings| settings.withholds_by_topic)
         && !other.has_had_name(&definition.name);
     if other.protected.is_empty() && !may_skip_steps {
